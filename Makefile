@@ -3,7 +3,6 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 # The version behind the published records.
 TORCH ?= torch==2.13.0
-NOTEBOOKS ?= $(shell sed -n 's|.*file: \(notebooks/.*\)|\1.ipynb|p' _toc.yml)
 
 .PHONY: book test test-all lint outputs
 

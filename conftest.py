@@ -22,10 +22,11 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path):
     """An experiment that is not in the book has no published runs, and so no outputs to compare."""
-    listed = (Path(__file__).parent / "_toc.yml").read_text().split()
-    if collection_path.suffix == ".ipynb" and f"notebooks/{collection_path.stem}" not in listed:
-        return True
-    return None
+    if collection_path.suffix != ".ipynb":
+        return None
+    from lossbench_lib.experiments import chapters  # loads torch, so only after `pytest_configure`
+
+    return collection_path.name not in {path.name for path in chapters()} or None
 
 
 def pytest_collectstart(collector):

@@ -130,5 +130,5 @@ def refresh(notebook: Path) -> None:
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        refresh(Path(argument))
+    for path in [*map(Path, sys.argv[1:])] or chapters():
+        refresh(path)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from lossbench_lib.losses.identity import identify
 from lossbench_lib.metrics import Metric
-from lossbench_lib.records import Record
 from lossbench_lib.search import Search, Train, search
 from lossbench_lib.spec import Run, Scale
 from lossbench_lib.workers import keeping_workers
 
+METRIC = Metric.named("tempered_bits")
 TRIALS = 5
 STEPS = 939  # the consistency experiment's three epochs
 
@@ -23,10 +23,6 @@ class Contest:
         return [replace(run, seed=seed) for seed in seeds for run in self.best.values()]
 
 
-def tempered_test_bits(record: Record) -> float:
-    return record.metric("bits_per_character", "test", tempered=True)
-
-
 def arena(scale: Scale) -> Run:
     """The consistency experiment's data and length of training, under `fair`."""
     run = Run(width=1500, sentences=50_000, steps=STEPS, validations=1)
@@ -37,7 +33,7 @@ def hold(base: Run, losses: Sequence[str], train: Train) -> Contest:
     """Choose each built-in loss's rate by its validation bits, after a fitted temperature."""
     variants = [identify(loss, classes=lambda: 0) for loss in losses]
     with keeping_workers():
-        found = search(variants, base, Metric.named("tempered_bits"), train, TRIALS, checkpoints=1)
+        found = search(variants, base, METRIC, train, TRIALS, checkpoints=1)
     searches = dict(zip(losses, found, strict=True))
     best = {
         loss: each.best.variant.put_in(replace(base, rate=each.best.rate, score_test=True))

@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from lossbench_lib import chapter, stats
+from lossbench_lib.metrics import Metric
 from lossbench_lib.records import Record
 
-MARGIN = 0.02  # bits per character, as in `compare`
+MARGIN = Metric.named("bits_per_character").margin
 
 
 def by_arm(

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from lossbench_lib import corpus as corpora
-from lossbench_lib import experiments, runner, saved
+from lossbench_lib import evidence, experiments, runner, saved
 from lossbench_lib.corpus.batches import Schedule
+from lossbench_lib.corpus.tokens import code_points
 from lossbench_lib.sampling import LENGTH, Sample, TrainingText
 from lossbench_lib.spec import Run
 from lossbench_lib.storage import RESULTS, write_json
@@ -28,7 +29,6 @@ DECODERS = {
 REAL = "real text"
 PROMPTS = 100
 PROMPT_WORDS = 3
-COPY_LENGTH = 24  # characters
 
 
 def study(runs: Sequence[Run], device: str = "auto", retrain: bool = False) -> pd.DataFrame:
@@ -65,9 +65,9 @@ def measure(run: Run) -> dict[str, list[Any]]:
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def stretches(text: str, length: int = COPY_LENGTH) -> np.ndarray:
+def stretches(text: str, length: int = evidence.SHORTEST_COPY) -> np.ndarray:
     """A 64-bit hash of each stretch: searching the books for each sample takes half a second."""
-    codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    codes = code_points(text)
     hashes = np.zeros(max(0, len(codes) - length + 1), np.uint64)
     for offset in range(length):
         hashes *= np.uint64(1_000_003)

@@ -13,6 +13,7 @@ from lossbench_lib.chapter import Html, number, quote, table
 from lossbench_lib.plots import label
 from lossbench_lib.progress import count
 from lossbench_lib.records import Record
+from lossbench_lib.search import SEARCH_SEED
 from lossbench_lib.storage import RESULTS
 
 # A shorter stretch of common words is in the training text by chance.
@@ -24,11 +25,6 @@ _TEXTS = {
     "fortunes:de": "German quotations",
 }
 _STATISTICS = {"mean": "mean", "sd": "std", "min": "min", "max": "max", "final": "mean"}
-
-
-def comparable_bits(record: Record) -> float | None:
-    """On the characters that every protocol holds out. None for a run that overflowed."""
-    return record["held_out"].get("comparable_bits")
 
 
 def conditions(results: Sequence[Record]) -> str:
@@ -66,23 +62,31 @@ def stamp(results: Sequence[Record], scale: str, discussed: str) -> None:
 
 
 def beside_published(results: Sequence[Record], experiment: str) -> Html | None:
-    """Runs that were trained here, beside the published ones. Nothing, if there are none."""
+    """Runs that were trained here, beside the published ones. Nothing, if either is missing."""
     if not (own := [record for record in results if not record.published]):
         return None
     same = [records.find_published(record.run) for record in own]
     found = same if all(same) else map(records.find_published, experiments.grid(experiment))
-    published = [record for record in found if record]
-    parts = {"trained here": own, "published": published}
-    summaries = {
-        name: records.finals(part).groupby("loss", sort=False)["validation_cel"]
-        for name, part in parts.items()
-    }
-    frame = pd.concat(
-        {name: each.agg(["count", "mean", "min", "max"]) for name, each in summaries.items()},
-        axis=1,
-    )
+    if not (published := [each for each in found if each and each.run.seed != SEARCH_SEED]):
+        return None
+
+    def summary(part: list[Record]) -> pd.DataFrame:
+        values = records.finals(part)["validation_cel"].groupby(_arms(part), sort=False)
+        return values.agg(["count", "mean", "min", "max"])
+
+    frame = pd.concat({"trained here": summary(own), "published": summary(published)}, axis=1)
     caption = f"Validation CEL. Here: {conditions(own)}. Published: {conditions(published)}."
-    return table(frame.rename(index=label).rename_axis(None), caption)
+    return table(frame, caption)
+
+
+def _arms(results: Sequence[Record]) -> pd.Series:
+    """Each run's loss, and whatever else varies but for the seed and a searched rate."""
+    runs = pd.json_normalize([record["run"] for record in results]).map(str)
+    names = runs.pop("loss").map(label)
+    for field, values in runs.drop(columns=["seed", "rate"]).items():
+        if values.nunique() > 1:
+            names += f", {field}=" + values
+    return names
 
 
 def beside_baselines(results: Sequence[Record]) -> Html:

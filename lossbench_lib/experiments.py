@@ -9,7 +9,6 @@ from typing import Any
 
 from lossbench_lib import corpus, records, runner, saved
 from lossbench_lib.errors import LossbenchError, unknown
-from lossbench_lib.models import choose_devices
 from lossbench_lib.progress import say
 from lossbench_lib.records import Record
 from lossbench_lib.spec import THESIS, Run, Scale
@@ -64,11 +63,7 @@ def grid(name: str, scale: str | None = None, retrain: bool = False) -> list[Run
         variables["scale"] = Scale.named(scale).name
     with contextlib.suppress(_Untrained):
         exec(tagged_source(notebook, "grid") or "", variables)
-    return _distinct([*asked, *map(runner.identify_run, variables["runs"])])
-
-
-def _distinct(runs: list[Run]) -> list[Run]:
-    return list({run.key: run for run in runs}.values())
+    return runner.distinct([*asked, *map(runner.identify_run, variables["runs"])])
 
 
 def most_useful_first(runs: list[Run]) -> list[Run]:
@@ -87,7 +82,7 @@ def run(
     publish: bool = False,
 ) -> dict[str, int]:
     """Train what the experiments lack. Return how many runs they have, and how many are missing."""
-    started, first_device = time.monotonic(), choose_devices("cpu" if scheduler else device)[0]
+    started, first_device = time.monotonic(), runner.local_devices(device, scheduler)[0]
     falls_back = (device, first_device, scheduler) == ("auto", "cpu", None)
     if Scale.named(scale).name == "paper" and falls_back:
         raise LossbenchError(
@@ -96,7 +91,7 @@ def run(
 
     def plan() -> tuple[list[Run], list[Run]]:
         grids = (grid(name, scale, retrain) for name in chosen or names(in_book=True))
-        runs = most_useful_first(_distinct([run for each in grids for run in each]))
+        runs = most_useful_first(runner.distinct(run for each in grids for run in each))
         return runs, [each for each in runs if not runner.find(each, retrain)]
 
     runs, missing = plan()

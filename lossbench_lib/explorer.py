@@ -1,7 +1,6 @@
 """Sentences coloured by each model's surprise, as HTML that needs no network and no kernel."""
 
 import copy
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,5 @@ def show(writers: Mapping[str, Writer], sentences: Sequence[str]) -> Html:
         }
         for name, writer in writers.items()
     ]
-    # With no `<`, nothing in a sentence can close the script.
-    data = json.dumps(models, separators=(",", ":")).replace("<", "\\u003c")
     template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-    return Html(template.replace("MODELS", data))
+    return Html(template.replace("MODELS", plots.for_script(models)))

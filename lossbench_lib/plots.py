@@ -114,12 +114,16 @@ def baselines(axes: Axes, bits: dict[str, float]) -> None:
     axes.set_ylabel("bits per character")
 
 
+def for_script(value: Any) -> str:
+    """JSON without a `<`, so that no text in it can close its script."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
 def interactive(figure: dict[str, Any], name: str, description: str) -> None:
     """Show a plotly figure, given as lists and dictionaries, in the book and in JupyterLab."""
     from IPython.display import display
 
-    data = json.dumps(figure | {"config": {"responsive": True, "displayModeBar": False}})
-    data = data.replace("<", "\\u003c")  # so that no text in the figure can close the script
+    data = for_script(figure | {"config": {"responsive": True, "displayModeBar": False}})
     markup = (
         f'<div id="{name}" role="group" aria-label="{description}"></div>'
         '<script src="../_static/plotly.min.js"></script>'

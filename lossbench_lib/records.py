@@ -46,6 +46,10 @@ class Record:
         scores = self["held_out"].get(split, {}).get("tempered" if tempered else "raw", {})
         return _number(scores.get(name), math.nan)
 
+    def comparable_bits(self) -> float:
+        """On the characters that every protocol holds out, or NaN for a run that overflowed."""
+        return _number(self["held_out"].get("comparable_bits"), math.nan)
+
     def summary(self) -> dict[str, Any]:
         scores = self.final("validation") | {
             "bits_per_character": self.metric("bits_per_character")

@@ -66,8 +66,17 @@ def identify_run(run: Run, unit: str | None = None) -> Run:
     return variants[0].put_in(run)
 
 
+def distinct(runs: Iterable[Run]) -> list[Run]:
+    return list({run.key: run for run in runs}.values())
+
+
 def find(run: Run, retrain: bool = False) -> Record | None:
     return (None if retrain else records.find_published(run)) or records.find_own(run)
+
+
+def local_devices(device: str, scheduler: str | None) -> list[str]:
+    """With a cluster, `device` is the workers' to check, and this machine needs no GPU."""
+    return choose_devices("cpu" if scheduler else device)
 
 
 def train_missing(
@@ -80,8 +89,8 @@ def train_missing(
 ) -> int:
     """Train identified runs in the order given. Return how many are left when time is up."""
     deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
-    devices = choose_devices("cpu" if scheduler else device)
-    missing = [run for run in {run.key: run for run in runs}.values() if not find(run, retrain)]
+    devices = local_devices(device, scheduler)
+    missing = [run for run in distinct(runs) if not find(run, retrain)]
     if not missing:
         return 0
     is_long = missing[0].text in NAMED_TEXTS and missing[0].text != "builtin"

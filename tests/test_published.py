@@ -1,9 +1,11 @@
 """The published records: their keys, their completeness, and retraining them."""
 
+import re
+
 import nbformat
 import pytest
 
-from lossbench_lib import book, experiments, records, runner, saved, verify
+from lossbench_lib import book, evidence, experiments, records, runner, saved, verify
 from lossbench_lib.errors import LossbenchError
 from lossbench_lib.records import Record
 from lossbench_lib.spec import SCALES, THESIS_LOSSES, Run
@@ -11,6 +13,7 @@ from lossbench_lib.storage import PROJECT
 
 PUBLISHED = records.published()
 REPLICATION = ("beta_sweep", "consistency", "overfitting", "whole_dataset")
+ROW = re.compile(r"<tr>\s*<th>([^<]+)</th>(.*?)</tr>", re.DOTALL)
 
 
 def test_every_published_key_is_recomputed():
@@ -111,3 +114,18 @@ def test_verify_agrees_with_a_few_records(lossbench, gutenberg):
     errors = lossbench.json("verify", "--count=8")["errors"]
     assert len(errors) == 8
     assert max(errors.values()) < verify.RECORD_TOLERANCE
+
+
+def test_own_runs_stand_beside_the_published_ones_arm_by_arm():
+    published = [*map(records.find_published, experiments.grid("consistency", "quick"))]
+    own = [
+        Record(each.fields | {"run": each["run"] | {"width": width}})
+        for each in published
+        for width in (8, 9)
+    ]
+    assert evidence.beside_published(published, "consistency") is None
+    markup = evidence.beside_published(own, "consistency").markup
+    rows = {name: re.findall("<td>(.*)</td>", cells) for name, cells in ROW.findall(markup)}
+    mean = sum(each.final("validation")["cel"] for each in published[2::4]) / 2
+    assert rows["MSE, width=9"][1] == f"{mean:.3f}"
+    assert (float(rows["MSE, width=9"][0]), float(rows["MSE"][4])) == (2, 10)

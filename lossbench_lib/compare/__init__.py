@@ -15,7 +15,6 @@ from lossbench_lib.errors import LossbenchError
 from lossbench_lib.forecast import Forecast, worker_slots
 from lossbench_lib.losses.identity import Loss, Variant, identify, name_of
 from lossbench_lib.metrics import Metric
-from lossbench_lib.models import choose_devices
 from lossbench_lib.progress import duration, say
 from lossbench_lib.records import Record
 from lossbench_lib.search import first_rates, search
@@ -54,7 +53,7 @@ def compare(
         raise LossbenchError("seeds must be at least 1, and margin a positive number.")
     # A challenger given twice would take two shares of the error rate.
     losses = [each for at, each in enumerate(losses) if each not in losses[1:at]]
-    devices = choose_devices("cpu" if scheduler else device)
+    devices = runner.local_devices(device, scheduler)
     base = Run(text=str(text), width=width, steps=steps, batch_size=batch_size, validations=1)
     base = runner.identify_run(base, unit)
     corpus = corpora.load(base.text)

@@ -47,11 +47,11 @@ class Vocabulary:
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
         """The boundary becomes a line break, which no sentence holds."""
-        return self._code_points[np.asarray(tokens, int)].tobytes().decode("utf-32-le")
+        return self._symbols[np.asarray(tokens, int)].tobytes().decode("utf-32-le")
 
     @cached_property
-    def _code_points(self) -> np.ndarray:
-        return _code_points("\n" + self.alphabet)
+    def _symbols(self) -> np.ndarray:
+        return code_points("\n" + self.alphabet)
 
 
 class Split(NamedTuple):
@@ -151,7 +151,7 @@ def tokenise(name: str, rule: str, sentences: list[str], facts: dict[str, Any]) 
     blocks = ["\n".join(sentences[at : at + 4096]) + "\n" for at in range(0, len(sentences), 4096)]
     occurs = np.zeros(0x110000, bool)
     for block in blocks:
-        occurs[_code_points(block)] = True
+        occurs[code_points(block)] = True
     occurs[ord("\n")] = False
     symbols = np.flatnonzero(occurs)
     if len(symbols) > MOST_SYMBOLS:
@@ -161,11 +161,11 @@ def tokenise(name: str, rule: str, sentences: list[str], facts: dict[str, Any]) 
         )
     token_of = np.zeros(len(occurs), np.min_scalar_type(len(symbols)))
     token_of[symbols] = np.arange(1, len(symbols) + 1)
-    tokens = np.concatenate([token_of[_code_points(block)] for block in blocks])
+    tokens = np.concatenate([token_of[code_points(block)] for block in blocks])
     starts = np.cumsum([0, *(len(each) + 1 for each in sentences)], dtype=np.int64)
     vocabulary = Vocabulary("".join(map(chr, symbols)), rule)
     return Corpus(name, vocabulary, tokens, starts, first_copy, facts)
 
 
-def _code_points(text: str) -> np.ndarray:
+def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
