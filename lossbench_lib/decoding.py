@@ -14,7 +14,7 @@ from lossbench_lib import corpus as corpora
 from lossbench_lib import evidence, experiments, runner, saved
 from lossbench_lib.corpus.batches import Schedule
 from lossbench_lib.corpus.tokens import code_points
-from lossbench_lib.sampling import LENGTH, Sample, TrainingText
+from lossbench_lib.sampling import LENGTH, Sample, TrainingText, loop_start
 from lossbench_lib.spec import Run
 from lossbench_lib.storage import RESULTS, write_json
 
@@ -29,6 +29,8 @@ DECODERS = {
 REAL = "real text"
 PROMPTS = 100
 PROMPT_WORDS = 3
+# A loop shows only once it has come round twice, and the thesis's 200 characters hide long ones.
+FOLLOWED = 1000
 
 
 def study(runs: Sequence[Run], device: str = "auto", retrain: bool = False) -> pd.DataFrame:
@@ -49,20 +51,35 @@ def measure(run: Run) -> dict[str, list[Any]]:
     held_out = schedule.split.validation[corpus.is_unique[schedule.split.validation]]
     sentences = [*map(corpus.sentence, held_out[:: max(1, len(held_out) // PROMPTS)][:PROMPTS])]
     prompts = [" ".join(each.split()[:PROMPT_WORDS]) + " " for each in sentences]
-    written = {name: writer.write(prompts, *how) for name, how in DECODERS.items()}
+    written = {name: writer.write(prompts, *how, FOLLOWED) for name, how in DECODERS.items()}
     written[REAL] = [
-        Sample(prompt, whole[: len(prompt) + LENGTH], len(whole) < len(prompt) + LENGTH)
+        cut(Sample(prompt, whole, ended=True), FOLLOWED)
         for prompt, whole in zip(prompts, sentences, strict=True)
     ]
     training = TrainingText(corpus, schedule.sentences_seen())
     known = np.sort(stretches(training.text))
+
+    def describe(sample: Sample) -> dict[str, Any]:
+        start = cut(sample, LENGTH)
+        return training.describe(start) | {
+            "copies": has_any(known, stretches(start.text)),
+            "loops": not sample.ended and loop_start(sample.text) is not None,
+            "ends": sample.ended,
+            "length": len(sample.text),
+        }
+
     rows = [
-        {"decoder": decoder, "number": at, "copies": has_any(known, stretches(sample.text))}
-        | training.describe(sample)
+        {"decoder": decoder, "number": at} | describe(sample)
         for decoder, samples in written.items()
         for at, sample in enumerate(samples)
     ]
     return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def cut(sample: Sample, length: int) -> Sample:
+    """The sample as it stood after `length` steps."""
+    stop = len(sample.prompt) + length
+    return Sample(sample.prompt, sample.text[:stop], sample.ended and len(sample.text) < stop)
 
 
 def stretches(text: str, length: int = evidence.SHORTEST_COPY) -> np.ndarray:

@@ -14,6 +14,7 @@ from lossbench_lib.corpus import named
 from lossbench_lib.corpus.batches import Schedule
 from lossbench_lib.errors import LossbenchError
 from lossbench_lib.records import Record
+from lossbench_lib.sampling import Sample, Writer
 from lossbench_lib.spec import Run
 
 
@@ -99,8 +100,22 @@ def test_every_decoder_continues_the_same_held_out_openings(small_run):
     real = rows[rows["decoder"] == decoding.REAL]
     held_out = Schedule.of(run, corpus).split.validation
     assert set(real["text"]) <= {*map(corpus.sentence, held_out)}
-    assert real["ended"].all()
-    assert real["loop_start"].isna().all()
+    assert real["ends"].all()
+    assert not real["loops"].any()
+
+
+def test_a_loop_too_long_for_the_shown_sample_counts(small_run, monkeypatch):
+    cycle = "".join(np.random.RandomState(0).choice(list("and the"), 150))
+
+    def write(self, prompts, temperature, top_p, length):
+        return [Sample(each, each + (cycle * 9)[:length], ended=False) for each in prompts]
+
+    runner.obtain([run := small_run()])
+    monkeypatch.setattr(Writer, "write", write)
+    greedy = decoding.study([run]).query("decoder == 'greedy'")
+    assert greedy["loops"].all()
+    assert greedy["loop_start"].isna().all()
+    assert (greedy["text"] == greedy["prompt"] + (cycle * 2)[:200]).all()
 
 
 def test_later_switches_leave_earlier_keys_alone():
