@@ -19,6 +19,10 @@ parts:
       - file: notebooks/overfitting
       - file: notebooks/whole_dataset
       - file: notebooks/ledger
+  - caption: Beyond the thesis
+    numbered: 1
+    chapters:
+      - file: notebooks/decoders
   - caption: Your turn
     numbered: 1
     chapters:

@@ -41,6 +41,18 @@ def judge(differences: Mapping[str, ArrayLike], margin: float = MARGIN) -> pd.Da
     return frame
 
 
+def judge_shares(differences: Mapping[str, ArrayLike], margin: float) -> pd.DataFrame:
+    """For paired answers of yes or no, whose differences are 100, 0 or -100 points.
+
+    One made-up pair each way keeps the interval honest when nearly all the pairs agree.
+    """
+    padded = {name: np.append(each, [100, -100]) for name, each in differences.items()}
+    frame = judge(padded, margin)
+    frame["mean"] = [np.asarray(each).mean() for each in differences.values()]
+    frame[["low", "high"]] = frame[["low", "high"]].clip(-100, 100)
+    return frame
+
+
 def phrase(row: pd.Series, digits: int = 3) -> str:
     mean = chapter.number(row["mean"], digits, signed=True)
     return f"{mean} (95% interval {chapter.interval(row['low'], row['high'], digits)})"

@@ -4,6 +4,7 @@ The measures need the books, so those of the published models are published too.
 """
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ DECODERS = {
     "nucleus 0.9": (1.0, 0.9),
     "temperature 1": (1.0, 1.0),
 }
+# A control: these again, with the odds of ending raised by more than the padding lowers them.
+EAGER = {"greedy, eager": "greedy", "temperature 1, eager": "temperature 1"}
+EAGERNESS = 30
 REAL = "real text"
 PROMPTS = 100
 PROMPT_WORDS = 3
@@ -52,6 +56,10 @@ def measure(run: Run) -> dict[str, list[Any]]:
     sentences = [*map(corpus.sentence, held_out[:: max(1, len(held_out) // PROMPTS)][:PROMPTS])]
     prompts = [" ".join(each.split()[:PROMPT_WORDS]) + " " for each in sentences]
     written = {name: writer.write(prompts, *how, FOLLOWED) for name, how in DECODERS.items()}
+    writer.model.readout.bias.data[corpora.BOUNDARY] += math.log(EAGERNESS)
+    written |= {
+        name: writer.write(prompts, *DECODERS[how], FOLLOWED) for name, how in EAGER.items()
+    }
     written[REAL] = [
         cut(Sample(prompt, whole, ended=True), FOLLOWED)
         for prompt, whole in zip(prompts, sentences, strict=True)
@@ -65,6 +73,7 @@ def measure(run: Run) -> dict[str, list[Any]]:
             "copies": has_any(known, stretches(start.text)),
             "loops": not sample.ended and loop_start(sample.text) is not None,
             "ends": sample.ended,
+            "full_stop": any(mark in sample.text[len(sample.prompt) :] for mark in ".?!"),
             "length": len(sample.text),
         }
 

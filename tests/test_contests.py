@@ -77,6 +77,18 @@ def test_eight_copies_of_one_loss_are_rarely_called_different():
     assert np.mean([each != {"inconclusive"} for each in verdicts]) < 0.075
 
 
+@pytest.mark.parametrize(("up", "down"), [(0.01, 0.0), (0.0, 0.99), (0.1, 0.45), (0.3, 0.3)])
+def test_an_interval_for_a_share_covers_even_near_its_ends(up, down):
+    stream = np.random.RandomState(0)
+    draws = stream.choice([100, -100, 0], (1000, 100), p=[up, down, 1 - up - down])
+    judged = contrasts.judge_shares(dict(enumerate(draws)), margin=10)
+    assert (
+        (judged["low"] <= 100 * (up - down)) & (100 * (up - down) <= judged["high"])
+    ).mean() > 0.93
+    assert judged["low"].min() >= -100
+    assert list(judged["mean"]) == list(draws.mean(axis=1))
+
+
 def test_an_overflowed_arm_ranks_worst():
     table = contrasts.by_arm([1, 2, 3, None], ["a", "b"], lambda value: value)
     assert table.to_dict("list") == {"a": [1, 3], "b": [2, 3]}
@@ -96,7 +108,9 @@ def test_every_decoder_continues_the_same_held_out_openings(small_run):
     run = small_run(steps=30, rate=0.02)
     rows, corpus = decoding.study([run]), corpora.load(run.text)
     by_decoder = rows.groupby("decoder")["prompt"].agg(tuple)
-    assert (len(by_decoder), by_decoder.nunique()) == (5, 1)
+    assert (len(by_decoder), by_decoder.nunique()) == (7, 1)
+    lengths = rows.groupby("decoder")["length"].mean()
+    assert lengths["temperature 1, eager"] < lengths["temperature 1"] / 2
     real = rows[rows["decoder"] == decoding.REAL]
     held_out = Schedule.of(run, corpus).split.validation
     assert set(real["text"]) <= {*map(corpus.sentence, held_out)}
