@@ -18,6 +18,7 @@ parts:
       - file: notebooks/consistency
       - file: notebooks/overfitting
       - file: notebooks/whole_dataset
+      - file: notebooks/width
       - file: notebooks/ledger
   - caption: Beyond the thesis
     numbered: 1
