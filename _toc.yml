@@ -23,6 +23,7 @@ parts:
   - caption: Beyond the thesis
     numbered: 1
     chapters:
+      - file: notebooks/contest
       - file: notebooks/decoders
   - caption: Your turn
     numbered: 1

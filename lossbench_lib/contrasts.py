@@ -38,6 +38,7 @@ def judge(differences: Mapping[str, ArrayLike], margin: float = MARGIN) -> pd.Da
         ["about equal", "lower", "higher"],
         "inconclusive",
     )
+    frame["differences"] = [np.asarray(each) for each in differences.values()]
     return frame
 
 
@@ -48,7 +49,8 @@ def judge_shares(differences: Mapping[str, ArrayLike], margin: float) -> pd.Data
     """
     padded = {name: np.append(each, [100, -100]) for name, each in differences.items()}
     frame = judge(padded, margin)
-    frame["mean"] = [np.asarray(each).mean() for each in differences.values()]
+    frame["differences"] = [np.asarray(each) for each in differences.values()]
+    frame["mean"] = frame["differences"].map(np.mean)
     frame[["low", "high"]] = frame[["low", "high"]].clip(-100, 100)
     return frame
 
@@ -70,7 +72,10 @@ def table(judged: pd.DataFrame, caption: str, digits: int = 3) -> chapter.Html:
 
 
 def plot(axes: Axes, judged: pd.DataFrame, colours: Sequence[str] | str = "#333333") -> None:
+    """Each row's mean and interval, over a tick for each of its differences."""
     places = range(len(judged))
+    for place, differences in enumerate(judged["differences"]):
+        axes.vlines(differences, place + 0.12, place + 0.34, "#999999", linewidth=0.8)
     axes.axvline(0, color="black", linewidth=0.8)
     axes.hlines(places, judged["low"], judged["high"], colours)
     axes.scatter(judged["mean"], places, 20, colours, zorder=3)

@@ -81,10 +81,16 @@ def curves(axes: Axes, points: pd.DataFrame, x: str, y: str, **style: Any) -> No
 
 
 def searches(axes: Axes, found: "dict[str, Search]") -> None:
-    """Each loss's trials against their rate, with a ring round the chosen one."""
-    for loss, colour in palette(list(found)).items():
-        trials = sorted((trial.rate, trial.cost) for trial in found[loss].trials)
-        axes.plot(*zip(*trials, strict=True), ".-", color=colour, linewidth=1, label=label(loss))
+    """Each loss's trials against their rate. The best has a ring; one that diverged is above."""
+    top = axes.get_xaxis_transform()
+    for at, (loss, colour) in enumerate(palette(list(found)).items()):
+        trials = sorted(found[loss].trials, key=lambda trial: trial.rate)
+        costs = [np.nan if trial.record["diverged"] else trial.cost for trial in trials]
+        rates = np.array([trial.rate for trial in trials])
+        axes.plot(rates, costs, ".-", color=colour, linewidth=1, label=label(loss))
+        lost = rates[np.isnan(costs)]
+        height = np.full(len(lost), 0.98 - 0.045 * at)
+        axes.plot(lost, height, "^", color=colour, transform=top, markersize=5)
         axes.scatter(found[loss].best.rate, found[loss].best.cost, 60, "none", edgecolors=colour)
     axes.set(xscale="log", xlabel="learning rate", ylabel="tempered validation bits")
     axes.xaxis.set_minor_formatter(NullFormatter())
