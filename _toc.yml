@@ -25,6 +25,7 @@ parts:
     chapters:
       - file: notebooks/contest
       - file: notebooks/decoders
+      - file: notebooks/more_data
   - caption: Your turn
     numbered: 1
     chapters:
