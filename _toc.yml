@@ -26,6 +26,7 @@ parts:
       - file: notebooks/contest
       - file: notebooks/decoders
       - file: notebooks/more_data
+      - file: book/conclusion
   - caption: Your turn
     numbered: 1
     chapters:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from lossbench_lib.records import Record, series
 
@@ -89,10 +89,13 @@ def searches(axes: Axes, found: "dict[str, Search]") -> None:
         rates = np.array([trial.rate for trial in trials])
         axes.plot(rates, costs, ".-", color=colour, linewidth=1, label=label(loss))
         lost = rates[np.isnan(costs)]
-        height = np.full(len(lost), 0.98 - 0.045 * at)
-        axes.plot(lost, height, "^", color=colour, transform=top, markersize=5)
+        height = np.full(len(lost), 1.04 + 0.03 * at)
+        axes.plot(lost, height, "^", color=colour, transform=top, markersize=5, clip_on=False)
         axes.scatter(found[loss].best.rate, found[loss].best.cost, 60, "none", edgecolors=colour)
     axes.set(xscale="log", xlabel="learning rate", ylabel="tempered validation bits")
+    axes.text(0.02, 1.04, "diverged:", color=THESIS_GREY, transform=axes.transAxes)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 

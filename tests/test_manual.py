@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from lossbench_lib import experiments
 from lossbench_lib.storage import PROJECT, load_arrays
 
 pytestmark = pytest.mark.slow
@@ -32,8 +33,9 @@ def python(installed, folder, source):
 def test_the_wheel_holds_its_own_records(installed, tmp_path):
     project = python(installed, tmp_path, "from lossbench_lib.storage import *; print(PROJECT)")
     assert Path(project).is_relative_to(installed.environment["PYTHONPATH"])
-    found = installed.json("run", "--scale=quick", "--minutes=0", cwd=tmp_path)
-    assert found == {"runs": 22, "missing": 0}
+    found = installed.json("run", "--scale=cpu", "--minutes=0", cwd=tmp_path)
+    grids = (experiments.grid(name) for name in experiments.names(in_book=True))
+    assert found == {"runs": len({run for grid in grids for run in grid}), "missing": 0}
 
 
 def test_the_commands_run(installed, verses, tmp_path):
