@@ -109,6 +109,15 @@ def test_verify_agrees_only_with_the_run_that_made_the_record(builtin, change):
     assert (verify.record_error(claimed, builtin, "cpu") > verify.RECORD_TOLERANCE) == bool(change)
 
 
+@pytest.mark.parametrize(("rate", "agrees"), [(0.02, True), (0.015, False)])
+def test_verify_stops_before_a_high_rate_turns_chaotic(builtin, small_run, rate, agrees):
+    (record,) = runner.obtain([small_run(text="builtin", width=128, rate=0.02)], workers=1)
+    overflowed = {name: [*values[:2], None] for name, values in record["first_steps"].items()}
+    claimed = record.fields | {"run": record["run"] | {"rate": rate}, "first_steps": overflowed}
+    error = verify.record_error(Record(claimed), builtin, "cpu")
+    assert (error < verify.RECORD_TOLERANCE) == agrees
+
+
 @pytest.mark.slow
 def test_verify_agrees_with_a_few_records(lossbench, gutenberg):
     errors = lossbench.json("verify", "--count=8")["errors"]
