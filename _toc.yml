@@ -26,6 +26,7 @@ parts:
       - file: notebooks/contest
       - file: notebooks/decoders
       - file: notebooks/more_data
+      - file: notebooks/combining
       - file: book/conclusion
   - caption: Your turn
     numbered: 1
