@@ -111,7 +111,8 @@ def test_each_experiment_retrains_at_quick(name):
     page = book.execute(experiments.NOTEBOOKS / f"{name}.ipynb", parameters)
     assert re.search(r"quick: (\d+) runs.* \1 of the runs were trained here", nbformat.writes(page))
     for run in experiments.grid(name, "quick", retrain=True):
-        assert (here := records.find_own(run))
+        here = records.find_own(run)
+        assert here["steps"] >= 60 or here["diverged"]  # a trial stops when it overflows
         if published := records.find_published(run):
             # Training amplifies rounding: whole runs differ by a tenth between precisions.
             assert here["first_steps"]["cel"] == pytest.approx(

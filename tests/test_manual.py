@@ -33,6 +33,9 @@ def python(installed, folder, source):
 def test_the_wheel_holds_its_own_records(installed, tmp_path):
     project = python(installed, tmp_path, "from lossbench_lib.storage import *; print(PROJECT)")
     assert Path(project).is_relative_to(installed.environment["PYTHONPATH"])
+    replication = ("beta_sweep", "consistency", "overfitting", "whole_dataset")
+    found = installed.json("run", *replication, "--scale=quick", "--minutes=0", cwd=tmp_path)
+    assert found == {"runs": 22, "missing": 0}
     found = installed.json("run", "--scale=cpu", "--minutes=0", cwd=tmp_path)
     grids = (experiments.grid(name) for name in experiments.names(in_book=True))
     assert found == {"runs": len({run for grid in grids for run in grid}), "missing": 0}
