@@ -81,9 +81,12 @@ def test_the_plain_path_is_the_same_in_bands(builtin, batch_size):
 @pytest.mark.parametrize("batch_size", [9, 70])
 def test_each_model_gives_a_sentence_in_a_batch_what_it_gives_it_alone(builtin, name, batch_size):
     trainer = Trainer(Run(model=name, width=16, batch_size=batch_size, sentences=500), builtin)
-    batch, _, logits, *_ = trainer.differentiate()
+    batch, _, logits, _, gradients = trainer.differentiate()
     alone = torch.cat([trainer.model(row[:, None])[0] for row in batch.grid.T], 1)
-    torch.testing.assert_close(logits, alone.flatten(0, 1)[batch.positions])
+    alone = alone.flatten(0, 1)[batch.positions]
+    torch.testing.assert_close(logits, alone)
+    loss = torch.nn.functional.cross_entropy(alone, batch.targets)
+    torch.testing.assert_close(gradients, torch.autograd.grad(loss, trainer.adam.weights))
 
 
 def test_the_transformer_equals_attention_written_out():

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lossbench_lib.corpus.batches import Batch
 from lossbench_lib.errors import LossbenchError, unknown
 from lossbench_lib.models.cell import cell_kernels
 from lossbench_lib.models.graphed import graphed_lstm
 from lossbench_lib.models.kernels import CompilerError, cpu_capabilities
-from lossbench_lib.models.network import CharacterModel, onednn_has_bfloat16
+from lossbench_lib.models.network import PIECE, CharacterModel, onednn_has_bfloat16
 from lossbench_lib.models.ragged import ragged_lstm
 from lossbench_lib.spec import PRECISIONS, Run
 
@@ -44,6 +44,8 @@ class Backend:
             hidden = ragged_lstm(model.body, batch.inputs, batch.rows, self.dtype)
         elif self.tuned and torch.is_grad_enabled():  # held-out batches have many shapes
             hidden = graphed_lstm(model.body, batch.grid)
+        elif self.device == "cpu" and isinstance(model.body, nn.GRU | nn.RNN):
+            hidden = _in_pieces(model, batch, self.dtype)
         elif self.device == "cpu" and batch.rows[-1] <= batch.rows[0] - band:
             hidden = _in_bands(model, batch, band, self.dtype)
         else:
@@ -75,6 +77,17 @@ def _in_bands(model: CharacterModel, batch: Batch, size: int, dtype: torch.dtype
         places[band] = sum(map(len, outputs)) + torch.arange(tokens.numel()).view_as(tokens)
         outputs.append(model.hidden(tokens, dtype=dtype)[0].flatten(0, 1))
     return torch.cat(outputs).index_select(0, places.flatten()[batch.positions])
+
+
+def _in_pieces(model: CharacterModel, batch: Batch, dtype: torch.dtype) -> Tensor:
+    """The plain path for a body that PyTorch steps through: rows leave as their sentences end."""
+    outputs, state = [], None
+    for first in range(0, len(batch.rows), PIECE):
+        rows = batch.rows[first : first + PIECE]
+        state = None if state is None else state[:, : rows[0]]
+        hidden, state = model.hidden(batch.grid[first : first + PIECE, : rows[0]], state, dtype)
+        outputs += [step[:count] for step, count in zip(hidden, rows, strict=True)]
+    return torch.cat(outputs)
 
 
 def choose_devices(device: str = "auto") -> list[str]:
