@@ -93,7 +93,8 @@ def searches(axes: Axes, found: "dict[str, Search]") -> None:
             axes.plot(rate, height, "^", color=colour, transform=top, markersize=5, clip_on=False)
         axes.scatter(found[loss].best.rate, found[loss].best.cost, 60, "none", edgecolors=colour)
     axes.set(xscale="log", xlabel="learning rate", ylabel="tempered validation bits")
-    axes.text(0.02, 1.04, "diverged:", color=THESIS_GREY, transform=axes.transAxes)
+    if any(trial.record["diverged"] for each in found.values() for trial in each.trials):
+        axes.text(0.02, 1.04, "diverged:", color=THESIS_GREY, transform=axes.transAxes)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
