@@ -30,7 +30,7 @@ Scorer = Callable[[Tensor, Batch], Tensor]
 
 
 @functools.cache
-def four_losses(protocol: Protocol, is_compiled: bool) -> Scorer:
+def four_losses(protocol: Protocol, tuned: bool) -> Scorer:
     """A function that gives a batch's CEL, BCE, MSE and SL1 under the protocol's reduction."""
     losses = [builtin_under(protocol, name) for name in THESIS_LOSSES]
 
@@ -42,7 +42,7 @@ def four_losses(protocol: Protocol, is_compiled: bool) -> Scorer:
 
     shapes: Any = [(torch.float32, ("rows", "classes")), (torch.int64, ("rows",))]
     identity = f"{THESIS_LOSSES} {protocol.float32_bce} {source_of(cel)}"
-    score = compiled(each, shapes, identity) if is_compiled else plain
+    score = compiled(each, shapes, identity) if tuned else plain
 
     def reduce(logits: Tensor, batch: Batch) -> Tensor:
         values = score([logits.detach().contiguous(), batch.targets])
@@ -66,7 +66,7 @@ class Evaluator:
     @torch.no_grad()
     def losses(self, sentences: np.ndarray) -> dict[str, float]:
         """The four losses, as the protocol reports them."""
-        score = four_losses(self.protocol, self.backend.is_compiled)
+        score = four_losses(self.protocol, self.backend.tuned)
         if self.protocol.batch_means or self.protocol.padding:  # the grouping changes the mean
             outputs = self._outputs(sentences, self.protocol, VALIDATION_BATCH)
         else:

@@ -81,7 +81,7 @@ def _shape(run: Run) -> Run:
 def memory_bytes(run: Run, corpus: Corpus, device: str) -> float:
     """The peak of one worker, erring high: a batch of the longest sentences."""
     classes, size = corpus.vocabulary.classes, choose_dtype(run, device).itemsize
-    tuned = device == "cpu" and would_tune(run, device, Schedule.of(run, corpus).steps)
+    tuned = would_tune(run, device, Schedule.of(run, corpus).steps)
     per_position = run.layers * run.width * size * (10 if tuned else 22) + classes * 40
     weights = 4 * run.width * (run.layers * 2 * run.width + classes)
     positions = run.batch_size * (corpus.longest + 1)

@@ -67,7 +67,7 @@ class Trainer:
         self.model.to(self.backend.device)
         self.adam = Adam(self.model, run, saved.part("adam/"))
         self.objectives = objectives(run, classes)
-        self.score = four_losses(run.protocol, self.backend.is_compiled)
+        self.score = four_losses(run.protocol, self.backend.tuned)
         self.evaluator = Evaluator(self.model, self.backend, corpus, run.protocol)
 
         self.trace: list[np.ndarray] = list(saved.arrays.get("trace", ()))

@@ -11,9 +11,9 @@ import torch
 from lossbench_lib import corpus as corpora
 from lossbench_lib import history, records
 from lossbench_lib.corpus import Corpus
-from lossbench_lib.corpus.batches import Schedule
 from lossbench_lib.errors import LossbenchError
-from lossbench_lib.models import Backend, choose_backend, choose_devices
+from lossbench_lib.models import Backend, choose_devices
+from lossbench_lib.models.backend import choose_dtype
 from lossbench_lib.progress import say
 from lossbench_lib.records import Record
 from lossbench_lib.spec import THESIS_LOSSES, Run
@@ -23,7 +23,6 @@ from lossbench_lib.workers import use_one_core
 # Relative errors. The manual's page on checks says what was measured.
 RECORD_TOLERANCE = 2e-3
 DEVICE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-TF32_TOLERANCE = 5e-3
 # Large updates amplify rounding. So steps are compared only until their rates add up to this,
 COMPARED_DISTANCE = 0.025
 # and above this rate an error after an update counts less, in proportion.
@@ -74,11 +73,11 @@ def check_backend(run: Run, corpus: Corpus, backend: Backend) -> float:
         small = replace(run, loss=loss, function=None, batch_size=8)
         expected = _loss_and_gradients(small, corpus, Backend())
         # The compiler refuses to run while cuDNN's switches differ from each other.
-        with nullcontext() if backend.is_compiled else _without_tf32():
+        with nullcontext() if backend.tuned else _without_tf32():
             found = _loss_and_gradients(small, corpus, backend)
         for name, reference in expected.items():
             error = float((found[name] - reference).norm() / reference.norm())
-            if not error <= tolerance(backend):
+            if not error <= DEVICE_TOLERANCE[backend.dtype]:
                 raise LossbenchError(
                     f"On {backend.device}, {loss}'s {name} is off the CPU's by {error:.2%}. "
                     "Check the driver and PyTorch build, or use --device cpu."
@@ -87,14 +86,8 @@ def check_backend(run: Run, corpus: Corpus, backend: Backend) -> float:
     return worst
 
 
-def tolerance(backend: Backend) -> float:
-    is_tf32 = backend.tuned and not backend.is_compiled
-    return TF32_TOLERANCE if is_tf32 else DEVICE_TOLERANCE[backend.dtype]
-
-
 def check_device(run: Run, corpus: Corpus, device: str) -> float:
-    """On the path that the run would take."""
-    return check_backend(run, corpus, choose_backend(run, device, Schedule.of(run, corpus).steps))
+    return check_backend(run, corpus, Backend(device, choose_dtype(run, device)))
 
 
 def _loss_and_gradients(run: Run, corpus: Corpus, backend: Backend) -> dict[str, torch.Tensor]:

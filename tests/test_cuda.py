@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lossbench_lib import experiments, history, records, verify
-from lossbench_lib.models import MODELS, Backend
+from lossbench_lib import experiments, records, verify
+from lossbench_lib.models import MODELS
 from lossbench_lib.spec import FAIR, THESIS, Run
 from lossbench_lib.train import Trainer
 from lossbench_lib.workers import train_slice
@@ -34,33 +34,13 @@ def test_the_first_steps_are_those_of_the_published_records(builtin, precision, 
 @pytest.mark.parametrize("protocol", [FAIR, THESIS], ids=["fair", "thesis"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_run_in_slices_equals_one_in_a_piece(builtin, protocol, precision):
-    run = Run(protocol=protocol, width=520, sentences=500, steps=6, precision=precision)
+    run = Run(protocol=protocol, width=64, sentences=500, steps=6, precision=precision)
     whole, part = train_slice(run, builtin, None, GPU, 60), train_slice(run, builtin, None, GPU, 0)
     while not part.record:
         part = train_slice(run, builtin, part.snapshot, GPU, 0)
     for name, weights in whole.snapshot.arrays.items():
         assert np.array_equal(weights, part.snapshot.arrays[name])
     assert whole.record["held_out"] == part.record["held_out"]
-
-
-def graphed_run(**changes):
-    """Its width needs padding, and its epochs end with a smaller batch."""
-    return Run(protocol=THESIS, width=500, sentences=400, steps=8, precision="float32", **changes)
-
-
-def test_the_graphed_paths_losses_and_gradients_are_the_cpus(builtin):
-    assert Trainer(graphed_run(), builtin, GPU).backend.tuned
-    assert 0 < verify.check_device(graphed_run(), builtin, GPU) < verify.TF32_TOLERANCE
-
-
-def test_the_graphed_path_trains_as_cudnn_does(builtin):
-    graphed = Trainer(graphed_run(rate=1e-4), builtin, GPU)
-    plain = Trainer(graphed_run(rate=1e-4), builtin, backend=Backend(GPU))
-    graphed.advance()
-    plain.advance()
-    columns = [history.TRACE.index(name) for name in ("objective", "gradient_norm")]
-    found, expected = (each.read_trace()[:, columns] for each in (graphed, plain))
-    np.testing.assert_allclose(found, expected, rtol=verify.TF32_TOLERANCE)
 
 
 def test_a_checkpoint_from_the_gpu_goes_on_on_the_cpu(builtin):

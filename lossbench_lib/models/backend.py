@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from lossbench_lib.corpus.batches import Batch
 from lossbench_lib.errors import LossbenchError, unknown
 from lossbench_lib.models.cell import cell_kernels
-from lossbench_lib.models.graphed import graphed_lstm
 from lossbench_lib.models.kernels import CompilerError, cpu_capabilities
 from lossbench_lib.models.network import PIECE, CharacterModel, onednn_has_bfloat16
 from lossbench_lib.models.ragged import ragged_lstm
@@ -33,17 +32,11 @@ class Backend:
     dtype: torch.dtype = torch.float32  # of the products; weights and losses are always float32
     tuned: bool = False
 
-    @property
-    def is_compiled(self) -> bool:
-        return self.tuned and self.device == "cpu"
-
     def forward(self, model: CharacterModel, batch: Batch) -> tuple[Tensor, Tensor]:
         """Hidden states [N, W] and logits [N, C] at the batch's positions."""
         count, band = len(batch.positions), getattr(model.body, "band", BAND)
-        if self.is_compiled:
+        if self.tuned:
             hidden = ragged_lstm(model.body, batch.inputs, batch.rows, self.dtype)
-        elif self.tuned and torch.is_grad_enabled():  # held-out batches have many shapes
-            hidden = graphed_lstm(model.body, batch.grid)
         elif self.device == "cpu" and isinstance(model.body, nn.GRU | nn.RNN):
             hidden = _in_pieces(model, batch, self.dtype)
         elif self.device == "cpu" and batch.rows[-1] <= batch.rows[0] - band:
@@ -106,18 +99,12 @@ def choose_devices(device: str = "auto") -> list[str]:
 
 def choose_backend(run: Run, device: str, steps: int) -> Backend:
     dtype = choose_dtype(run, device)
-    tuned = would_tune(run, device, steps) and (device != "cpu" or can_compile(dtype))
-    return Backend(device, dtype, tuned)
+    return Backend(device, dtype, tuned=would_tune(run, device, steps) and can_compile(dtype))
 
 
 def would_tune(run: Run, device: str, steps: int) -> bool:
     is_long = steps * run.batch_size * run.width**2 >= WORTH_COMPILING
-    has_path = device == "cpu" or (
-        device.startswith("cuda")
-        and run.protocol.padding
-        and choose_dtype(run, device) == torch.float32
-    )
-    return is_long and has_path and (run.model, run.layers) == ("lstm", 1)
+    return is_long and (device, run.model, run.layers) == ("cpu", "lstm", 1)
 
 
 def choose_dtype(run: Run, device: str) -> torch.dtype:
