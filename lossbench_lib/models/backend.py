@@ -79,7 +79,8 @@ def _in_pieces(model: CharacterModel, batch: Batch, dtype: torch.dtype) -> Tenso
         rows = batch.rows[first : first + PIECE]
         state = None if state is None else state[:, : rows[0]]
         hidden, state = model.hidden(batch.grid[first : first + PIECE, : rows[0]], state, dtype)
-        outputs += [step[:count] for step, count in zip(hidden, rows, strict=True)]
+        running = torch.arange(rows[0]) < torch.tensor(rows)[:, None]
+        outputs.append(hidden.flatten(0, 1).index_select(0, running.flatten().nonzero()[:, 0]))
     return torch.cat(outputs)
 
 
