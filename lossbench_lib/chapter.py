@@ -4,6 +4,7 @@ import ast
 import html
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,8 +100,15 @@ def number(value: float, digits: int = 3, signed: bool = False) -> str:
 
 def by_loss(values: pd.Series, digits: int = 2) -> str:
     """Values indexed by loss, as a phrase: 1.00 for CEL, 2.00 for BCE and 3.00 for MSE."""
-    named = [f"{number(value, digits)} for {plots.label(loss)}" for loss, value in values.items()]
-    return " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
+    return listed(
+        f"{number(value, digits)} for {plots.label(loss)}" for loss, value in values.items()
+    )
+
+
+def listed(items: Iterable[object]) -> str:
+    """As prose has it: a, b and c."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def interval(low: float, high: float, digits: int = 3) -> str:

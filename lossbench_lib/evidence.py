@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lossbench_lib import experiments, records, survey
-from lossbench_lib.chapter import Html, number, quote, table
+from lossbench_lib.chapter import Html, listed, number, quote, table
 from lossbench_lib.plots import label
 from lossbench_lib.progress import count
 from lossbench_lib.records import Record
@@ -30,17 +30,17 @@ _STATISTICS = {"mean": "mean", "sd": "std", "min": "min", "max": "max", "final":
 def conditions(results: Sequence[Record]) -> str:
     """The text, width, seeds and hardware of some runs."""
 
-    def listed(values: Any) -> str:
-        return " and ".join(map(str, sorted(set(values))))
+    def distinct(values: Any) -> str:
+        return listed(sorted(set(values)))
 
     runs = [record.run for record in results]
     places = [each for record in results for each in record["environments"]]
     return (
-        f"{listed(_TEXTS.get(run.text, run.text) for run in runs)}, "
-        f"width {listed(run.width for run in runs)}, "
+        f"{distinct(_TEXTS.get(run.text, run.text) for run in runs)}, "
+        f"width {distinct(run.width for run in runs)}, "
         f"{count(len({run.seed for run in runs}), 'seed')}, "
-        f"on {listed(each['hardware'] for each in places)} "
-        f"in {listed(each['precision'] for each in places)}"
+        f"on {distinct(each['hardware'] for each in places)} "
+        f"in {distinct(each['precision'] for each in places)}"
     )
 
 

@@ -123,4 +123,4 @@ def test_each_experiment_retrains_at_quick(name):
 
 def test_the_ledger_gives_no_verdict_on_a_spread_of_two_seeds():
     page = book.execute(experiments.NOTEBOOKS / "ledger.ipynb", {"scale": "quick"})
-    assert "Untested: 6 (claims 1, 7, 8, 9, 10, 20)" in nbformat.writes(page)
+    assert "Untested: 6 (claims 1, 7, 8, 9, 10 and 20)" in nbformat.writes(page)
