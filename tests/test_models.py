@@ -80,7 +80,8 @@ def test_the_plain_path_is_the_same_in_bands(builtin, batch_size):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("batch_size", [9, 70])
 def test_each_model_gives_a_sentence_in_a_batch_what_it_gives_it_alone(builtin, name, batch_size):
-    trainer = Trainer(Run(model=name, width=16, batch_size=batch_size, sentences=500), builtin)
+    run = Run(model=name, width=16, batch_size=batch_size, sentences=500, precision="float32")
+    trainer = Trainer(run, builtin)
     batch, _, logits, _, gradients = trainer.differentiate()
     alone = torch.cat([trainer.model(row[:, None])[0] for row in batch.grid.T], 1)
     alone = alone.flatten(0, 1)[batch.positions]
