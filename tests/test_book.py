@@ -47,6 +47,10 @@ def test_every_page_works_offline(pages, browser, width):
         overflow = page.evaluate("document.documentElement.scrollWidth - innerWidth")
         if unset or overflow > 0:
             faults.append((path.name, unset, overflow))
+        if width > 1000:  # on a phone they scroll, but here nobody would think to try
+            faults += page.locator("article :is(mjx-container[display], .scrolls)").evaluate_all(
+                "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)"
+            )
         for link in map(urlparse, page.evaluate("[...document.links].map(link => link.href)")):
             if link.scheme == "file" and not Path(unquote(link.path)).exists():
                 faults.append((path.name, link.path))
