@@ -2,13 +2,19 @@ PYTHON ?= python3.15
 # In an active conda environment, use `make BIN=$CONDA_PREFIX/bin …`.
 BIN ?= .venv/bin
 
-.PHONY: book test test-all lint outputs
+.PHONY: book test test-library test-notebooks test-all lint outputs
 
 book: $(BIN)/lossbench
 	$(BIN)/lossbench book $(if $(SCALE),--scale $(SCALE))
 
+# Each half keeps about one core busy.
 test: $(BIN)/lossbench
+	$(MAKE) -j2 test-library test-notebooks
+
+test-library: $(BIN)/lossbench
 	$(BIN)/pytest -m "not slow" tests
+
+test-notebooks: $(BIN)/lossbench
 	$(BIN)/pytest --nbval --nbval-kernel-name python3 notebooks
 
 test-all: test
